@@ -18,7 +18,7 @@ from training.cases import assert_same_run, contents, signalled, train
 
 import unforced
 from unforced import Run, UsageError
-from unforced.training.folder import FORMAT
+from unforced.training.folder import FORMAT, stage_names
 from unforced.training.journal import Journal
 
 
@@ -154,6 +154,18 @@ def test_a_folder_of_other_things_is_not_written_over(tmp_path, name):
     with pytest.raises(UsageError, match=f"is not a run, and its {name} would be written over"):
         train(tmp_path)
     assert os.listdir(tmp_path) == [name]  # noqa: PTH208
+
+
+def test_a_run_that_fails_to_start_leaves_none_of_the_folders_that_it_made(tmp_path):
+    with pytest.raises(UsageError, match="nonsense"):
+        train(tmp_path / "runs" / "today" / "first", method="nonsense")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_numbered_name_never_repeats_another():
+    assert stage_names(("mle", "mixer", "mle", "mle")) == ["mle", "mixer", "mle-2", "mle-3"]
+    assert stage_names(("a", "a", "a-2")) == ["a", "a-2", "a-2-2"]
+    assert stage_names(("a-2", "a", "a")) == ["a-2", "a", "a-3"]
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])

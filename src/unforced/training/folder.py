@@ -151,7 +151,8 @@ class RunFolder:
                         f"{self.path} is not a run, and its {name} would be written over. "
                         "Choose another --out"
                     )
-        lock, new = filelock.FileLock(self.path / _LOCK, timeout=0), not self.path.exists()
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        new = [path for path in (self.path, *self.path.parents) if not path.exists()]
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -167,8 +168,8 @@ class RunFolder:
             if not self.exists():
                 with suppress(OSError):
                     (self.path / _LOCK).unlink()
-                    if new:
-                        self.path.rmdir()
+                    for path in new:
+                        path.rmdir()
             lock.release()
 
     def _file(self, stage: str, kind: str) -> Path:
@@ -177,8 +178,11 @@ class RunFolder:
 
 def stage_names(methods: tuple[str, ...]) -> list[str]:
     """A method's name, with a number from its second use on: mle, mixer, mle-2."""
-    uses = [methods[: index + 1].count(name) for index, name in enumerate(methods)]
-    return [name if use == 1 else f"{name}-{use}" for name, use in zip(methods, uses, strict=True)]
+    names: list[str] = []
+    for method in methods:
+        choices = [method, *(f"{method}-{use}" for use in range(2, len(methods) + 1))]
+        names.append(next(name for name in choices if name not in names))
+    return names
 
 
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:

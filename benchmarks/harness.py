@@ -19,6 +19,8 @@ from filelock import FileLock
 from torch.utils.flop_counter import FlopCounterMode
 
 import unforced
+from unforced.methods import find_method
+from unforced.methods.rewarded import Rewarded
 from unforced.models.runtime import Runtime, choose_device
 from unforced.training.updater import Updater
 
@@ -68,6 +70,8 @@ class Bench:
             return stats
 
         stage = {"learning_rate": 1e-6, "log_every": 1, "validation_size": 8, **stage}
+        if issubclass(find_method(method), Rewarded):
+            stage["temperature"] = 1.0  # As the peers'. Cooler samples would share more work.
         with tempfile.TemporaryDirectory() as out, mock.patch.object(Updater, "step", counting):
             run = unforced.train(method=method, steps=total, stages=[stage], out=out, **options)
             log = [entry for entry in run.log if "phase" in entry]

@@ -67,7 +67,8 @@ def memory(bench: Bench) -> Table:
     _, status, usage = os.wait4(peer.pid, 0)
     assert not status, f"the peer failed: {command}"
     options = random_gpt2(bench) | {"method": "grpo", "steps": 4, "device": "cpu"}
-    options |= {"stages": [{"batch_size": sources}], "out": bench.scratch / "memory"}
+    stage = {"batch_size": sources, "temperature": 1.0}
+    options |= {"stages": [stage], "out": bench.scratch / "memory"}
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         peaks = usage.ru_maxrss, pool.submit(_our_peak, options).result()
     work = f"`grpo`, 50,257 tokens, {sources} x {SAMPLES}"

@@ -86,7 +86,10 @@ class World:
 
     def build(self, name, **options):
         method = find_method(name)
-        return method(parse(method.Config, method.defaults(self.context) | options), self.context)
+        defaults = method.defaults(self.context)
+        if "temperature" in defaults:  # The exact sums are over the policy's own distribution.
+            defaults["temperature"] = 1.0
+        return method(parse(method.Config, defaults | options), self.context)
 
     def batch(self, seed=0):
         return self.context.task.batch(self.context.train, Draw(np.array([0]), np.array([seed])))

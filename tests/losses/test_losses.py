@@ -14,13 +14,14 @@ from unforced.losses.tokens import entropy, log_probability
 from unforced.models import output
 
 
+@pytest.mark.parametrize("scale", [1.0, 1.7])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_log_probability_is_minus_the_cross_entropy(smoothing):
+def test_log_probability_is_minus_the_cross_entropy(smoothing, scale):
     torch.manual_seed(0)
     logits = (5 * torch.randn(7, 11, dtype=torch.float64)).requires_grad_()
     targets, weights = torch.randint(11, (7,)), torch.randn(7, dtype=torch.float64)
-    fast = log_probability(logits, targets, smoothing)
-    plain = -F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    fast = log_probability(logits, targets, smoothing, scale)
+    plain = -F.cross_entropy(logits * scale, targets, reduction="none", label_smoothing=smoothing)
     assert_close(fast, plain)
     assert_close(*(torch.autograd.grad(one @ weights, logits) for one in (fast, plain)))
 

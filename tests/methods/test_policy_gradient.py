@@ -6,6 +6,7 @@ from exact import END, World, gradient, padded, plain_log_probs
 from torch.testing import assert_close
 
 from unforced.decoding.plan import Rollout
+from unforced.methods import find_method
 
 both_kinds = pytest.mark.parametrize("kind", ["transformer", "lstm"])
 
@@ -51,6 +52,16 @@ def test_sampling_at_a_temperature_follows_that_distribution():
 
     world.log_prob = log_prob
     assert_close(world.expected_gradient(world.method.loss), world.true_gradient())
+
+
+@pytest.mark.parametrize(
+    ("method", "open_ended", "temperature"),
+    [("reinforce", False, 0.6), ("mrt", False, 0.6), ("grpo", True, 1.0), ("seqgan", False, 1.0)],
+)
+def test_samples_are_cooled_only_for_a_search_and_a_metric(method, open_ended, temperature):
+    context = World("gru").context
+    context.task.open_ended = open_ended
+    assert find_method(method).defaults(context)["temperature"] == temperature
 
 
 def test_the_mle_mix_and_the_entropy_bonus_add_their_own_gradients():

@@ -30,14 +30,14 @@ def random_logits(size, dtype):
 
 @every_size
 @both_precisions
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_log_probabilities_and_their_gradient(size, dtype, smoothing):
+@pytest.mark.parametrize(("smoothing", "scale"), [(0.0, 1.0), (0.1, 1.0), (0.1, 1.7)])
+def test_log_probabilities_and_their_gradient(size, dtype, smoothing, scale):
     logits = random_logits(size, dtype).requires_grad_()
     targets, weights = torch.randint(size, (200,)), torch.randn(200)
     exact = logits.detach().double().requires_grad_()
-    found = log_probability(logits, targets, smoothing)
+    found = log_probability(logits, targets, smoothing, scale)
     wanted = -torch.nn.functional.cross_entropy(
-        exact, targets, reduction="none", label_smoothing=smoothing
+        exact * scale, targets, reduction="none", label_smoothing=smoothing
     )
     assert_close(found, wanted.float())
     (found @ weights + wanted @ weights.double()).backward()
@@ -55,10 +55,11 @@ def test_the_gradient_is_right_whatever_made_the_logits(last):
 
 @every_size
 @both_precisions
-def test_draws_invert_the_cumulative_distribution(size, dtype):
+@pytest.mark.parametrize("scale", [1.0, 1.7, Sampling(temperature=1e-60).scale])
+def test_draws_invert_the_cumulative_distribution(size, dtype, scale):
     logits, noise = random_logits(size, dtype), torch.rand(200)
-    totals = torch.nn.functional.pad(logits.double().softmax(-1).cumsum(-1), (1, 0))
-    tokens = draw(logits, noise)[:, None]
+    totals = torch.nn.functional.pad((logits.double() * scale).softmax(-1).cumsum(-1), (1, 0))
+    tokens = draw(logits, noise, scale)[:, None]
     assert (totals.gather(1, tokens)[:, 0] - 1e-6 < noise).all()
     assert (totals.gather(1, tokens + 1)[:, 0] + 1e-6 > noise).all()
 

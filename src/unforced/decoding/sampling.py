@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unforced import kernels
 from unforced.errors import UsageError
-from unforced.losses.tokens import widen
+from unforced.losses.tokens import scaled
 from unforced.models.output import CHUNK_LOGITS
 from unforced.models.policy import Policy
 
@@ -16,6 +16,7 @@ MOST_RANKED = 64
 """The kernel ranks by insertion, which is slow for more."""
 
 _BELOW_ONE = 1 - 2**-23
+_LARGEST_SCALE = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,25 +37,32 @@ class Sampling:
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UsageError(f"top_p must be above 0 and at most 1, got {self.top_p}")
 
-    def reshape(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:
-        """[R, V] logits of the distribution drawn from, among the `allowed` [R, V] tokens."""
+    @property
+    def scale(self) -> float:
+        """What the temperature multiplies logits by."""
+        return min(1 / self.temperature, _LARGEST_SCALE) if self.temperature else 1.0
+
+    def reshape(self, logits: Tensor) -> Tensor:
+        """[R, V] logits of the distribution drawn from."""
+        return scaled(self.restrict(logits), self.scale)
+
+    def restrict(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:
+        """[R, V] logits of the `allowed` [R, V] tokens that can be drawn, before their `scale`."""
         if allowed is not None:
             logits = logits.where(allowed, -math.inf)
-        if self.temperature not in (0, 1):
-            logits = widen(logits) / self.temperature
         if self.top_k is not None and self.top_k < logits.shape[1]:
             tokens = top(logits, self.top_k)
             logits = torch.full_like(logits, -math.inf).scatter(1, tokens, at(logits, tokens))
         if self.top_p is not None and self.top_p < 1:
-            ordered, tokens = widen(logits).softmax(-1).sort(descending=True)
+            ordered, tokens = scaled(logits, self.scale).softmax(-1).sort(descending=True)
             beyond = ordered.cumsum(-1) - ordered >= self.top_p
             logits = logits.masked_fill(beyond.scatter(1, tokens, beyond), -math.inf)
         return logits
 
     def choose(self, logits: Tensor, noise: Tensor, allowed: Tensor | None = None) -> Tensor:
         """[R] tokens, given one uniform number for each row."""
-        logits = self.reshape(logits, allowed)
-        return top(logits, 1)[:, 0] if self.temperature == 0 else draw(logits, noise)
+        logits = self.restrict(logits, allowed)
+        return top(logits, 1)[:, 0] if self.temperature == 0 else draw(logits, noise, self.scale)
 
 
 GREEDY = Sampling(temperature=0.0)
@@ -75,13 +83,13 @@ def choose_tokens(
     return chosen[0] if len(chosen) == 1 else torch.cat(chosen)
 
 
-def draw(logits: Tensor, noise: Tensor) -> Tensor:
+def draw(logits: Tensor, noise: Tensor, scale: float = 1.0) -> Tensor:
     """[R] samples from [R, V] logits, by inverting the cumulative distribution at [R] `noise`."""
     if kernels.suit(logits, "logits"):
         from unforced.kernels import vocabulary
 
-        return vocabulary.draw(logits, noise)
-    probs = widen(logits).softmax(-1)
+        return vocabulary.draw(logits, noise, scale)
+    probs = scaled(logits, scale).softmax(-1)
     totals = probs.cumsum(-1)
     wanted = noise[:, None].clamp(0, _BELOW_ONE) * totals[:, -1:]
     tokens = torch.searchsorted(totals, wanted, right=True).clamp_(max=logits.shape[1] - 1)

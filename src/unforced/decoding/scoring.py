@@ -8,7 +8,7 @@ from torch import Tensor
 from unforced.data.batch import Padded
 from unforced.decoding.plan import Rollout
 from unforced.decoding.sampling import Sampling
-from unforced.losses.tokens import entropy, log_probability
+from unforced.losses.tokens import entropy, log_probability, scaled
 from unforced.models.output import in_chunks, spread
 from unforced.models.packing import first_alike
 from unforced.models.policy import Memory, Policy
@@ -74,8 +74,10 @@ def score(
 
     def of_chunk(hidden: Tensor, drawn: Tensor, rules: Tensor) -> Tensor:
         allowed = None if rollout.words is None else rollout.words.allowed[rules]
-        logits = sampling.reshape(policy.logits(hidden), allowed)
-        columns = [log_probability(logits, drawn), *([entropy(logits)] if with_entropy else [])]
+        logits = sampling.restrict(policy.logits(hidden), allowed)
+        columns = [log_probability(logits, drawn, scale=sampling.scale)]
+        if with_entropy:
+            columns.append(entropy(scaled(logits, sampling.scale)))
         return torch.stack(columns, 1)
 
     free, tokens = rollout.free, rollout.tokens

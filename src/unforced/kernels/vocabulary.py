@@ -1,6 +1,7 @@
 """Softmax over rows of logits, without ever storing the probabilities.
 
 A row is read WIDTH logits at a time. Its last read ends at its end, and so overlaps the one before.
+Logits are multiplied by `scale`, the inverse of a temperature, as they are read.
 """
 
 from typing import Any
@@ -17,25 +18,27 @@ from unforced.kernels.launching import inner, kernel
 BLOCK = 8 * WIDTH
 
 
-def moments(logits: Tensor) -> tuple[Tensor, Tensor]:
+def moments(logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """[N, V] -> [N] the logarithm of the softmax's sum, and [N] the sum of the logits."""
     results = torch.empty(2, len(logits))
-    _moments(logits.contiguous(), *logits.shape, results)
+    _moments(logits.contiguous(), *logits.shape, scale, results)
     return results[0], results[1]
 
 
-def into_gradient(logits: Tensor, normalisers: Tensor, scales: Tensor, shift: float) -> Tensor:
-    """Writes scale x (`shift` - probability) over [N, V] logits, which spares new memory."""
+def into_gradient(
+    logits: Tensor, scale: float, normalisers: Tensor, factors: Tensor, shift: float
+) -> Tensor:
+    """Writes factor x (`shift` - probability) over [N, V] logits, which spares new memory."""
     logits = logits.detach().contiguous()
-    _gradient(logits, *logits.shape, normalisers, scales.contiguous(), shift)
+    _gradient(logits, *logits.shape, scale, normalisers, factors.contiguous(), shift)
     torch.autograd.graph.increment_version(logits)  # So that a second pass back is refused.
     return logits
 
 
-def draw(logits: Tensor, noise: Tensor) -> Tensor:
+def draw(logits: Tensor, noise: Tensor, scale: float) -> Tensor:
     """[N] the tokens at which [N] shares, each below 1, of the probability are used up."""
     tokens = torch.empty(len(logits), dtype=torch.long)
-    _draw(logits.contiguous(), *logits.shape, noise.float().contiguous(), tokens)
+    _draw(logits.contiguous(), *logits.shape, scale, noise.float().contiguous(), tokens)
     return tokens
 
 
@@ -55,18 +58,18 @@ def _top(logits: Any, start: int, stop: int) -> Any:
 
 
 @inner
-def _weights(logits: Any, place: int, stop: int, top: float) -> Any:
+def _weights(logits: Any, place: int, stop: int, top: float, scale: float) -> Any:
     """exp(logit - top) from `place` on. Near `stop`, these are the last lanes, after zeros."""
     if place + WIDTH <= stop:
-        return exp(load(logits, place, WIDTH) - top)
-    return after(exp(load(logits, stop - WIDTH, WIDTH) - top), place + WIDTH - stop)
+        return exp((load(logits, place, WIDTH) - top) * scale)
+    return after(exp((load(logits, stop - WIDTH, WIDTH) - top) * scale), place + WIDTH - stop)
 
 
 @inner
-def _mass(logits: Any, start: int, stop: int, top: float) -> Any:
+def _mass(logits: Any, start: int, stop: int, top: float, scale: float) -> Any:
     sums = filled(0.0, WIDTH)
     for place in range(start, stop, WIDTH):
-        sums += _weights(logits, place, stop, top)
+        sums += _weights(logits, place, stop, top, scale)
     return total(sums)
 
 
@@ -84,32 +87,32 @@ def _invert(weights: Any, count: int, share: float) -> tuple[int, float]:
 
 
 @kernel
-def _moments(logits: Any, count: int, size: int, results: Any) -> None:
+def _moments(logits: Any, count: int, size: int, scale: float, results: Any) -> None:
     for row in prange(count):
         start, stop = row * size, (row + 1) * size
         top = _top(logits, start, stop)
-        results[row] = top + np.log(_mass(logits, start, stop, top))
+        results[row] = top * scale + np.log(_mass(logits, start, stop, top, scale))
         sums = after(load(logits, stop - WIDTH, WIDTH), WIDTH - size % WIDTH)
         for place in range(start, stop - WIDTH + 1, WIDTH):
             sums += load(logits, place, WIDTH)
-        results[count + row] = total(sums)
+        results[count + row] = total(sums) * scale
 
 
 @kernel
 def _gradient(
-    logits: Any, count: int, size: int, normalisers: Any, scales: Any, shift: float
+    logits: Any, count: int, size: int, scale: float, normalisers: Any, factors: Any, shift: float
 ) -> None:
     for row in prange(count):
         start, last = row * size, (row + 1) * size - WIDTH
-        ending = exp(load(logits, last, WIDTH) - normalisers[row])
+        ending = exp(load(logits, last, WIDTH) * scale - normalisers[row])
         for place in range(start, last, WIDTH):
-            probs = exp(load(logits, place, WIDTH) - normalisers[row])
-            store(logits, place, (probs - shift) * -scales[row])
-        store(logits, last, (ending - shift) * -scales[row])
+            probs = exp(load(logits, place, WIDTH) * scale - normalisers[row])
+            store(logits, place, (probs - shift) * -factors[row])
+        store(logits, last, (ending - shift) * -factors[row])
 
 
 @kernel
-def _draw(logits: Any, count: int, size: int, noise: Any, tokens: Any) -> None:
+def _draw(logits: Any, count: int, size: int, scale: float, noise: Any, tokens: Any) -> None:
     blocks = -(-size // BLOCK)
     for row in prange(count):
         start, stop = row * size, (row + 1) * size
@@ -120,10 +123,10 @@ def _draw(logits: Any, count: int, size: int, noise: Any, tokens: Any) -> None:
             parts = min(most, -(-(stop - first) // span))
             for part in range(parts):
                 place = first + part * span
-                weights[part] = _mass(logits, place, min(place + span, stop), top)
+                weights[part] = _mass(logits, place, min(place + span, stop), top, scale)
             chosen, share = _invert(weights, parts, share)
             first += chosen * span
-        store(weights, 0, _weights(logits, first, stop, top))
+        store(weights, 0, _weights(logits, first, stop, top, scale))
         tokens[row] = min(first, stop - WIDTH) + _invert(weights, WIDTH, share)[0] - start
 
 

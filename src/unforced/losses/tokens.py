@@ -13,17 +13,25 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def log_probability(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+def scaled(logits: Tensor, scale: float) -> Tensor:
+    """`logits` x `scale`, in at least fp32."""
+    return widen(logits) if scale == 1 else widen(logits) * scale
+
+
+def log_probability(
+    logits: Tensor, targets: Tensor, smoothing: float = 0.0, scale: float = 1.0
+) -> Tensor:
     """Log-probability of each target: minus the cross-entropy, with its label smoothing.
 
     Args:
         logits: [N, V]. If they come straight from a product, the backward pass writes over them.
         targets: [N]
+        scale: multiplies the logits, with no copy of them.
 
     Returns:
         [N], in at least fp32.
     """
-    return _LogProbability.apply(logits, targets, smoothing)
+    return _LogProbability.apply(logits, targets, smoothing, scale)
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -34,16 +42,16 @@ def entropy(logits: Tensor) -> Tensor:
 
 def log_normaliser(logits: Tensor) -> Tensor:
     """[N, V] -> [N] `logsumexp`, in at least fp32 and without gradient."""
-    return _moments(logits, summed=False)[0]
+    return _moments(logits, 1.0, summed=False)[0]
 
 
-def _moments(logits: Tensor, *, summed: bool) -> tuple[Tensor, Tensor | float]:
+def _moments(logits: Tensor, scale: float, *, summed: bool) -> tuple[Tensor, Tensor | float]:
     """The log-normaliser of each row and, where wanted, the sum of its logits."""
     if kernels.suit(logits, "logits"):
         from unforced.kernels.vocabulary import moments
 
-        return moments(logits)
-    wide = widen(logits.detach())
+        return moments(logits, scale)
+    wide = scaled(logits.detach(), scale)
     return wide.logsumexp(-1), wide.sum(-1) if summed else 0.0
 
 
@@ -51,29 +59,31 @@ class _LogProbability(torch.autograd.Function):
     """Keeps one [N, V] tensor, the logits in their own precision, and reads it once going back."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        normalisers, sums = _moments(logits, summed=bool(smoothing))
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, smoothing: float, scale: float
+    ) -> Tensor:
+        normalisers, sums = _moments(logits, scale, summed=bool(smoothing))
         # Indexed, because a CPU's `gather` and `scatter` first copy all of a bf16 tensor to fp32.
         rows = torch.arange(len(targets), device=targets.device)
-        plain = widen(logits[rows, targets]) - normalisers
+        plain = scaled(logits[rows, targets], scale) - normalisers
         ctx.save_for_backward(logits, normalisers, plain, rows, targets)
-        ctx.smoothing = smoothing
+        ctx.smoothing, ctx.scale = smoothing, scale
         # Other operations, such as a `tanh`, may need their result again on the way back.
         ctx.spare = type(logits.grad_fn).__name__ in ("MmBackward0", "AddmmBackward0")
         return plain.lerp(sums / logits.shape[1] - normalisers, smoothing) if smoothing else plain
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         logits, normalisers, plain, rows, targets = ctx.saved_tensors
-        uniform = ctx.smoothing / logits.shape[1]
+        uniform, grad = ctx.smoothing / logits.shape[1], grad * ctx.scale
         if kernels.suit(logits, "logits"):
             from unforced.kernels.vocabulary import into_gradient
 
             result = into_gradient(
-                logits if ctx.spare else logits.clone(), normalisers, grad, uniform
+                logits if ctx.spare else logits.clone(), ctx.scale, normalisers, grad, uniform
             )
         else:
-            probs = (logits - normalisers[:, None]).exp_()
+            probs = (-normalisers[:, None]).add(logits, alpha=ctx.scale).exp_()
             result = probs.sub_(uniform).mul_(-grad[:, None]).to(logits.dtype)
         at_target = grad * (uniform - ctx.smoothing - plain.expm1())
-        return result.index_put_((rows, targets), at_target.to(logits.dtype)), None, None
+        return result.index_put_((rows, targets), at_target.to(logits.dtype)), None, None, None

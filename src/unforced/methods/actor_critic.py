@@ -34,8 +34,10 @@ class ActorCritic(Rewarded[ActorCriticConfig]):
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
+        """The critic learns that a token is bad only from samples that hold it."""
         defaults = super().defaults(context)
-        return {**defaults, "batch_size": min(2 * defaults["batch_size"], len(context.train))}
+        batch_size = min(2 * defaults["batch_size"], len(context.train))
+        return defaults | {"batch_size": batch_size, "temperature": 1.0}
 
     @classmethod
     def objection(cls, config: ActorCriticConfig, context: Context) -> str | None:

@@ -85,8 +85,12 @@ class Adversarial(PolicyGradient[C]):
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
-        """One sample and a learned reward give a noisy gradient, so the rate is lower."""
-        return super().defaults(context) | {"learning_rate": context.reward_rate / 5}
+        """One sample and a learned reward give a noisy gradient, so the rate is lower.
+
+        A discriminator could tell cooled samples by their sameness, so they are not cooled.
+        """
+        own = {"learning_rate": context.reward_rate / 5, "temperature": 1.0}
+        return super().defaults(context) | own
 
     def equip(self, network: M, width: int, critic: Callable[[], Baseline] | None = None) -> M:
         """Takes on the discriminator, and the baseline: by default, a head on the policy's states.

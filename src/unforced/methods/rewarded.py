@@ -18,13 +18,17 @@ from unforced.methods.mle import cross_entropy
 from unforced.models.policy import Memory, Policy
 from unforced.options import Count, Positive, Weight
 
+SEARCHED_TEMPERATURE = 0.6
+"""Where outputs will be searched for. At 1, most of a short stage goes into making samples resemble
+the greedy output, which changes neither that nor the beam's for the better."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RewardedConfig(StageConfig):
     samples: Count = 8
     """Outputs drawn for each source."""
 
-    temperature: Positive = 1.0
+    temperature: Positive
 
     mle_weight: Weight = 0.0
     """The weight of the references' cross-entropy, added to the loss."""
@@ -75,6 +79,7 @@ class Rewarded(Method[C]):
         return {
             "batch_size": batch_size,
             "learning_rate": context.reward_rate,
+            "temperature": 1.0 if context.task.open_ended else SEARCHED_TEMPERATURE,
             "validate_every": min(max(50, len(context.train) // batch_size), 200),
         }
 

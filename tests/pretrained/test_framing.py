@@ -21,8 +21,8 @@ def wrap(original, causal=False, start=EOS, **options):
     )
 
 
-def framed(tokenizer, text, prefix="", limit=99):
-    rows, cut = tokenizer.encode_sources([text, "eins"], prefix, limit)
+def framed(tokenizer, text, prefix="", limit=99, turns=False):
+    rows, cut = tokenizer.encode_sources([text, "eins"], prefix, limit, turns=turns)
     assert len(rows[0]) <= limit
     return tokenizer.original.decode(rows[0].tolist()), cut
 
@@ -62,17 +62,17 @@ def test_special_tokens_in_a_users_text_stay_text(name):
 
 
 def test_a_dialogue_becomes_messages_and_loses_its_oldest_turns():
-    tokenizer, turns = wrapped("chat", task="dialogue"), ["eins", "two", "drei"]
+    tokenizer, turns = wrapped("chat"), ["eins", "two", "drei"]
     roles = ["user", "assistant", "user"]
     messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=True)]
     wanted = tokenizer.original.apply_chat_template(messages, add_generation_prompt=True)
-    assert (
-        tokenizer.encode_sources(["\n".join(turns)], "", 99)[0][0].tolist() == wanted["input_ids"]
-    )
+    rows, _ = tokenizer.encode_sources(["\n".join(turns)], "", 99, turns=True)
+    assert rows[0].tolist() == wanted["input_ids"]
     shortest = "<s><|user|>\ndrei<|done|>\n<|assistant|>\n"
-    assert framed(tokenizer, "\n".join(turns), limit=10) == (shortest, 1)
-    plain = wrapped("bart", task="dialogue")
-    assert framed(plain, "zwei drei vier sechs", "eins ", limit=5) == ("<s>eins vier sechs</s>", 1)
+    assert framed(tokenizer, "\n".join(turns), limit=10, turns=True) == (shortest, 1)
+    plain = wrapped("bart")
+    found = framed(plain, "zwei drei vier sechs", "eins ", limit=5, turns=True)
+    assert found == ("<s>eins vier sechs</s>", 1)
 
 
 def test_marian_cuts_each_side_with_its_own_model():

@@ -29,7 +29,6 @@ class CheckpointTokenizer(Tokenizer):
         self, original: Any, recipe: Recipe, causal: bool, start: int | None, positions: int | None
     ) -> None:
         self.original, self.causal, self.positions = original, causal, positions
-        self.keeps_last = recipe.task == "dialogue"
         self.suffix = "\n" * causal if recipe.suffix is None else recipe.suffix
         self.leading, self.trailing = _frame(original, "text")
         end, blank = original.eos_token_id, None
@@ -49,8 +48,10 @@ class CheckpointTokenizer(Tokenizer):
     def _set_up(self, end: int, blank: int | None) -> None:
         super().__init__(self.original.backend_tokenizer, end, blank)
 
-    def encode_sources(self, texts: Sequence[str], prefix: str, limit: int) -> tuple[Ragged, int]:
-        if self.keeps_last:
+    def encode_sources(
+        self, texts: Sequence[str], prefix: str, limit: int, *, turns: bool = False
+    ) -> tuple[Ragged, int]:
+        if turns:
             return self._encode_endings(texts, prefix, limit)
         rows = self._encode_inputs([prefix + text + self.suffix for text in texts])
         ending = self._suffix_tokens
@@ -64,9 +65,7 @@ class CheckpointTokenizer(Tokenizer):
         rows = self._encode_inputs([prefix + text + self.suffix for text in texts])
         kept = len(self._encode_inputs([prefix.rstrip()])[0])
         room = _room(limit, len(self.leading) + len(self.trailing), kept)
-        parts = (rows[index] for index in range(len(rows)))
-        cut = [row if len(row) <= room else [*row[:kept], *row[kept - room :]] for row in parts]
-        return self._framed(Ragged.from_rows(cut)), int((rows.lengths > room).sum())
+        return self._framed(rows.ends(kept, room - kept)), int((rows.lengths > room).sum())
 
     def _framed(self, rows: Ragged) -> Ragged:
         places = np.repeat(rows.offsets[:-1], len(self.leading))
@@ -142,20 +141,22 @@ class ChatTokenizer(CheckpointTokenizer):
         ids = self.marked.encode(closing, add_special_tokens=False).ids
         super()._set_up(next((token for token in ids if token in self.specials), end), blank)
 
-    def encode_sources(self, texts: Sequence[str], prefix: str, limit: int) -> tuple[Ragged, int]:
+    def encode_sources(
+        self, texts: Sequence[str], prefix: str, limit: int, *, turns: bool = False
+    ) -> tuple[Ragged, int]:
         rows, cut = [], 0
         for text in texts:
-            turns = text.split("\n") if self.keeps_last else [text]
+            kept = text.split("\n") if turns else [text]
             while True:
-                tokens, own = self._encode_turns([*turns[:-1], prefix + turns[-1]])
-                if len(tokens) <= limit or len(turns) == 1:
+                tokens, own = self._encode_turns([*kept[:-1], prefix + kept[-1]])
+                if len(tokens) <= limit or len(kept) == 1:
                     break
-                turns = turns[1:]
+                kept = kept[1:]
             excess = len(tokens) - limit
-            cut += excess > 0 or (self.keeps_last and len(turns) <= text.count("\n"))
+            cut += excess > 0 or (turns and len(kept) <= text.count("\n"))
             if excess > 0:
                 _room(limit, len(tokens) - len(own), 0)
-                tokens = np.delete(tokens, own[:excess] if self.keeps_last else own[-excess:])
+                tokens = np.delete(tokens, own[:excess] if turns else own[-excess:])
             rows.append(tokens)
         return Ragged.from_rows(rows), cut
 

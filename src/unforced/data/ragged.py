@@ -54,13 +54,16 @@ class Ragged:
 
     def first(self, count: int) -> "Ragged":
         """The first `count` tokens of each row."""
-        if self.lengths.max(initial=0) <= count:
+        return self.ends(count, 0)
+
+    def ends(self, first: int, last: int) -> "Ragged":
+        """The `first` and the `last` tokens of each row, without any between."""
+        if self.lengths.max(initial=0) <= first + last:
             return self
-        kept = self.lengths.clip(max=count)
-        runs = np.stack([kept, self.lengths - kept], 1).ravel()
-        return Ragged(
-            self.tokens[np.repeat(np.tile([True, False], len(self)), runs)], _offsets(kept)
-        )
+        heads, kept = self.lengths.clip(max=first), self.lengths.clip(max=first + last)
+        runs = np.stack([heads, self.lengths - kept, kept - heads], 1).ravel()
+        wanted = np.repeat(np.tile([True, False, True], len(self)), runs)
+        return Ragged(self.tokens[wanted], _offsets(kept))
 
     def followed_by(self, ending: Sequence[int]) -> "Ragged":
         """Each row with the same tokens after it."""

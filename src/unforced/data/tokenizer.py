@@ -49,10 +49,17 @@ class Tokenizer:
             blocks.append(Ragged.from_rows([encoding.ids for encoding in encodings]))
         return Ragged.concatenate(blocks)
 
-    def encode_sources(self, texts: Sequence[str], prefix: str, limit: int) -> tuple[Ragged, int]:
-        """Sources as a model reads them, at most `limit` tokens each, and how many were cut."""
-        rows = self.encode([prefix + text for text in texts] if prefix else texts)
-        return rows.first(limit - 1).followed_by([self.end]), int((rows.lengths >= limit).sum())
+    def encode_sources(
+        self, texts: Sequence[str], prefix: str, limit: int, *, turns: bool = False
+    ) -> tuple[Ragged, int]:
+        """Sources as a model reads them, at most `limit` tokens each, and how many were cut.
+
+        A source loses its end, unless its lines are `turns`: then it loses its oldest tokens.
+        """
+        rows, room = self.encode([prefix + text for text in texts] if prefix else texts), limit - 1
+        first = min(len(self.encode([prefix.rstrip()])[0]), room) if turns else room
+        cut = int((rows.lengths > room).sum())
+        return rows.ends(first, room - first).followed_by([self.end]), cut
 
     def limits(
         self, source: int | None, output: int | None, usual: tuple[int, int]

@@ -22,6 +22,11 @@ log = logging.getLogger("unforced")
 MAX_SOURCE_TOKENS = 1024
 
 
+def spaced(count: int, total: int) -> np.ndarray:
+    """`count` of `total` places, at even intervals."""
+    return np.arange(count) * total // count
+
+
 @dataclass(frozen=True)
 class Corpus:
     """Examples, tokenized once."""
@@ -48,7 +53,7 @@ class Corpus:
 
     def spaced(self, most: int) -> "Draw":
         """Up to `most` examples at even intervals, with seeds that never change."""
-        rows = np.arange(min(most, len(self))) * len(self) // min(most, len(self))
+        rows = spaced(min(most, len(self)), len(self))
         return Draw(rows, rows)
 
 
@@ -166,7 +171,10 @@ class Task:
     def encode_sources(self, texts: Sequence[str]) -> Ragged:
         """Sources as the model reads them. Those that are too long are cut and counted."""
         sources, cut = self.tokenizer.encode_sources(
-            texts, self.recipe.prefix or "", self.max_source_tokens
+            texts,
+            self.recipe.prefix or "",
+            self.max_source_tokens,
+            turns=self.shape == "conversations",
         )
         if cut:
             log.warning(f"{cut} source(s) are cut to max_source_tokens = {self.max_source_tokens}")

@@ -37,7 +37,7 @@ class Dialogue(Task):
     ) -> Examples:
         """Conversations or, where sources are named, pairs of a context and its reply."""
         if source is not None or recipe.source_column is not None:
-            return Task.read(recipe, source, target, data)
+            return Task.read(replace(recipe, turn_separator=None), source, target, data)
         return super().read(recipe, source, target, data, any_shape=any_shape)
 
     @classmethod

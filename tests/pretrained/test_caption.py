@@ -16,6 +16,7 @@ from toys import TINY
 import unforced
 from unforced import UsageError
 from unforced.data.images import Album, decode
+from unforced.evaluation.lineup import Trial
 from unforced.models.pretrained.vision import FrozenEncoder
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
@@ -105,9 +106,28 @@ def test_names_are_found_beside_the_file_that_lists_them(tmp_path):
     rows = [{"source": name, "target": texts} for name, texts in paint(tmp_path / "images", 9)]
     (tmp_path / "images" / "all.jsonl").write_text("\n".join(map(json.dumps, rows)))
     task = caption(tmp_path / "run", tmp_path / "images" / "all.jsonl", task="caption").load().task
-    assert task.image_bytes("0-1.png") == (tmp_path / "images" / "0-1.png").read_bytes()
+    assert task.album.read("0-1.png") == (tmp_path / "images" / "0-1.png").read_bytes()
     with pytest.raises(UsageError, match="cannot be decoded"):
-        task.image_bytes("all.jsonl")
+        task.prompts(["all.jsonl"])
+
+
+def test_splits_that_use_the_same_names_each_get_their_own_images(tmp_path):
+    for split, colour in ("train", "red"), ("valid", "green"), ("test", "blue"):
+        (tmp_path / split).mkdir()
+        for name in "1.png", "2.png":
+            Image.new("RGB", (8, 8), COLOURS[colour]).save(tmp_path / split / name)
+        (tmp_path / split / "list.csv").write_text(f"source,target\n1.png,{colour}\n2.png,it\n")
+    train, valid, test = (tmp_path / split / "list.csv" for split in ("train", "valid", "test"))
+    run = caption(tmp_path / "run", train, valid_data=valid, task="caption")
+    for options, colour in ({}, "green"), ({"data": test}, "blue"), ({"data": train}, "red"):
+        trial = Trial.of([run], options)
+        _, corpus = trial.enter(trial.lineup.entrants[0])
+        assert corpus.pictures.flatten(0, 2).unique(dim=0).tolist() == [list(COLOURS[colour])]
+
+    with pytest.raises(UsageError, match="different files of that name"):
+        Album([train.parent, valid.parent]).read("1.png")
+    copy = shutil.make_archive(tmp_path / "copy", "zip", train.parent)
+    assert Album([train.parent, copy]).read("1.png") == (train.parent / "1.png").read_bytes()
 
 
 def test_members_of_a_zip_are_found_by_their_ends_unless_two_match(tmp_path):

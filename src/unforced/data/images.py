@@ -24,10 +24,14 @@ Named = tuple[str, bytes]
 
 
 class Album:
-    """The images in some folders and zip files. A name may also be a path, even into a zip."""
+    """The images in some folders and zip files. A name may also be a path, even into a zip.
 
-    def __init__(self, places: Sequence[str]) -> None:
-        self.places = [Path(place).expanduser() for place in places]
+    Args:
+        ranked: whether an earlier place wins a name. Otherwise two images may not share one.
+    """
+
+    def __init__(self, places: Sequence[str], *, ranked: bool = False) -> None:
+        self.places, self.ranked = [Path(place).expanduser() for place in places], ranked
         self.archives: dict[Path, _Archive] = {}
 
     def check(self) -> None:
@@ -36,20 +40,27 @@ class Album:
                 raise UsageError(f"--images {place}: there is no such folder or zip file")
 
     def read(self, name: str) -> bytes:
-        """The first match wins: the places in their order, then the name as a path."""
+        """Looks in the places, and then takes the name as a path."""
         path = Path(name.replace("\\", "/"))
+        searched = (self._contents(place / path) for place in self.places)
         try:
-            for whole in [*(place / path for place in self.places), path.expanduser()]:
-                if whole.is_file():
-                    return whole.read_bytes()
-                holder = next(filter(Path.is_file, whole.parents), None)
-                if holder and (found := self._archive(holder).read(whole.relative_to(holder))):
-                    return found
+            matches = (found for found in searched if found is not None)
+            first = next(matches, None)
+            if not self.ranked and any(other != first for other in matches):
+                raise ValueError("two of the --images places hold different files of that name")
+            if (found := self._contents(path.expanduser()) if first is None else first) is not None:
+                return found
         except (OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"the image {name!r} cannot be read: {error}") from error
         places = ", ".join(map(str, self.places))
         where = f"is neither in {places} nor a file" if places else "is not a file"
         raise UsageError(f"the image {name!r} {where}. --images names a folder or zip to look in")
+
+    def _contents(self, path: Path) -> bytes | None:
+        if path.is_file():
+            return path.read_bytes()
+        holder = next(filter(Path.is_file, path.parents), None)
+        return self._archive(holder).read(path.relative_to(holder)) if holder else None
 
     def _archive(self, path: Path) -> "_Archive":
         if path not in self.archives:

@@ -9,6 +9,7 @@ import torch
 
 from unforced.data.images import decode
 from unforced.data.tasks import Corpus, Task
+from unforced.data.tasks.base import spaced
 from unforced.data.tasks.caption import Captioning
 from unforced.decoding.search import Search, read_outputs
 from unforced.evaluation.lineup import Trial
@@ -47,7 +48,7 @@ def choose_samples(
     Otherwise they are taken at even intervals, so that nothing is picked for its looks.
     """
     task, count = generator.task, len(after.aim)
-    places, gains = np.unique(np.arange(2 * SHOWN) * count // (2 * SHOWN)), None
+    places, gains = np.unique(spaced(2 * SHOWN, count)), None
     if before is not None and task.reads_source and (after.aim != before.aim).any():
         gains = after.aim - before.aim
         order = np.argsort(-gains, kind="stable")
@@ -103,7 +104,7 @@ def _token_rewards(
 def _thumbnail(task: Task, source: str) -> str | None:
     if not isinstance(task, Captioning):
         return None
-    small = decode(source, task.image_bytes(source))
+    small = decode(source, task.album.read(source))
     small.thumbnail(THUMBNAIL)
     small.save(buffer := io.BytesIO(), "JPEG", quality=80)
     return base64.b64encode(buffer.getvalue()).decode()

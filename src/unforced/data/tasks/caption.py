@@ -1,18 +1,19 @@
 """Image captioning: each source names an image."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from unforced.data.batch import Batch, Padded
 from unforced.data.examples import Examples
-from unforced.data.images import Album, CaptionTokenizer, decode
+from unforced.data.images import Album, CaptionTokenizer
 from unforced.data.ragged import Ragged
 from unforced.data.tasks.base import Corpus, Draw, Task
 from unforced.display import progress_bar
@@ -43,6 +44,32 @@ class Captioning(Task):
     longest_output = 128
 
     @classmethod
+    def read(
+        cls,
+        recipe: Recipe,
+        source: str | None,
+        target: Sequence[str],
+        data: Any,
+        *,
+        any_shape: bool = False,
+    ) -> Examples:
+        """A name that the first list's folder would claim is led to the folder of its own list."""
+        examples = super().read(recipe, source, target, data, any_shape=any_shape)
+        listed = data if isinstance(data, str) else source
+        if recipe.images or listed is None:
+            return examples
+        own, first = Path(listed).expanduser().parent.resolve(), _album(recipe).places[0].resolve()
+        shared = {one.name for one in own.iterdir()} & {one.name for one in first.iterdir()}
+        if own == first or not shared:
+            return examples
+        paths = (Path(name.replace("\\", "/")) for name in examples.sources)
+        names = [
+            (os.path.relpath(own, first) / path).as_posix() if shared & {*path.parts[:1]} else name
+            for name, path in zip(examples.sources, paths, strict=True)
+        ]
+        return replace(examples, sources=names)
+
+    @classmethod
     def digest(cls, recipe: Recipe, examples: Examples) -> str:
         """Covers the contents of the images, wherever they are kept."""
         Album(recipe.images).check()
@@ -58,12 +85,6 @@ class Captioning(Task):
     @cached_property
     def album(self) -> Album:
         return _album(self.recipe)
-
-    def image_bytes(self, source: str) -> bytes:
-        """The file that a source names, once it has proved to be an image."""
-        contents = self.album.read(source)
-        decode(source, contents)
-        return contents
 
     def encode_sources(self, texts: Sequence[str]) -> Ragged:
         return Ragged.empty(len(texts)).followed_by([self.tokenizer.end])
@@ -99,6 +120,6 @@ class Captioning(Task):
 
 def _album(recipe: Recipe) -> Album:
     """With no `images`, names are taken from the folders of the files that list them."""
-    lists = (recipe.data, recipe.valid_data, recipe.source, recipe.valid_source)
+    lists = (recipe.data, recipe.source, recipe.valid_data, recipe.valid_source)
     beside = dict.fromkeys(str(Path(one).parent) for one in lists if isinstance(one, str))
-    return Album(recipe.images or list(beside))
+    return Album(recipe.images or list(beside), ranked=not recipe.images)

@@ -59,3 +59,14 @@ def test_outputs_begin_with_the_given_tokens():
     beams = beam_search(policy, policy.encode(padded(SOURCES)), 2, 5, given=padded(given))
     for index, row in enumerate(beams.tokens.tolist()):
         assert row[: len(given[index // 2])] == given[index // 2]
+
+
+def test_each_source_has_its_own_limit():
+    policy, limits = network("transformer"), [1, 4, 2, 3]
+    together = beam_search(policy, policy.encode(padded(SOURCES)), 3, torch.tensor(limits))
+    alone = [
+        row
+        for source, limit in zip(SOURCES, limits, strict=True)
+        for row in beam_search(policy, policy.encode(padded([source])), 3, limit).tokens.tolist()
+    ]
+    assert together.tokens.tolist() == alone

@@ -30,13 +30,13 @@ def beam_search(
     policy: Policy,
     memory: Memory,
     width: int,
-    limit: int,
+    limit: int | Tensor,
     length_penalty: float = 1.0,
     *,
     given: Padded | None = None,
     sibling_penalty: float = 0.0,
 ) -> Beams:
-    """Keeps the `width` likeliest prefixes of each source, for at most `limit` tokens.
+    """Keeps the `width` likeliest prefixes of each source, for at most its `limit` of tokens.
 
     An output is finished when its end token is among a step's `width` best candidates. A source
     leaves the batch once it has `width` outputs and no prefix scores above the worst of them, so
@@ -44,15 +44,17 @@ def beam_search(
     A prefix's k-th best continuation, from 0, loses k x `sibling_penalty` (Li et al., 2016).
     """
     with without_dropout(policy):
-        hidden, cache = policy.begin(memory, limit)
+        most = int(torch.as_tensor(limit).max())
+        hidden, cache = policy.begin(memory, most)
         count, device = len(hidden), hidden.device
+        limits = torch.as_tensor(limit, device=device).expand(count)
         best = widen(hidden).new_full((count, width), -math.inf)
-        outputs = torch.zeros(count, width, limit + 1, dtype=torch.long, device=device)
+        outputs = torch.zeros(count, width, most + 1, dtype=torch.long, device=device)
         outputs[..., -1] = 1  # The last column holds the length.
         sources = torch.arange(count, device=device)
         totals, prefixes = best.new_zeros(count, 1), outputs[:, :1, :0]
 
-        for length in range(1, limit + 1):
+        for length in range(1, most + 1):
             logits = policy.logits(hidden)
             if given is not None and length <= given.values.shape[1]:
                 logits = _force(logits, given.take(sources), length - 1)
@@ -60,9 +62,9 @@ def beam_search(
             prefixes = torch.cat([_pick(prefixes, parents), tokens[..., None]], 2)
             scale = length**length_penalty
 
-            ended = (tokens == policy.end) | (length == limit)
+            ended = (tokens == policy.end) | (limits[sources, None] == length)
             scores = (totals / scale).where(ended, -math.inf)[:, :width]
-            finished = F.pad(F.pad(prefixes[:, :width], (0, limit - length)), (0, 1), value=length)
+            finished = F.pad(F.pad(prefixes[:, :width], (0, most - length)), (0, 1), value=length)
             # A stable sort keeps earlier entries, empty ones too, ahead of later ties.
             merged, order = torch.cat([best[sources], scores], 1).sort(descending=True, stable=True)
             best[sources] = merged[:, :width]

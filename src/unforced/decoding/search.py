@@ -112,7 +112,7 @@ class Search:
             self._writer(policy),
             memory,
             self.beam,
-            limit + (0 if given is None else given.values.shape[1]),
+            limit + (0 if given is None else given.lengths),
             self.length_penalty,
             given=given,
             sibling_penalty=self.sibling_penalty,

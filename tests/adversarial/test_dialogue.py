@@ -1,12 +1,17 @@
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
-from adversarial.worlds import batch_of, context_of, dialogue_context, generator_of
+from adversarial.worlds import batch_of, build, context_of, dialogue_context, generator_of
 from exact import END, padded, plain_log_probs
 
 from unforced.chatting import Chat
 from unforced.decoding.repetition import WithoutRepeats, content_tokens
 from unforced.decoding.search import Search
 from unforced.errors import UsageError
+from unforced.training.validation import validate
 
 
 @pytest.fixture(scope="module", params=["transformer", "lstm"])
@@ -17,6 +22,44 @@ def generator(request):
 def test_an_input_is_its_last_turns(generator):
     texts = ["eins __eou__ zwei  drei __eou__ vier __eou__", "eins\nzwei drei\n\nvier", "eins"]
     assert generator.task.prompts(texts).examples.sources == ["zwei drei\nvier"] * 2 + ["eins"]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "kept"), [(None, "drei vier eins"), ("eins ", "eins vier eins")]
+)
+def test_a_long_context_loses_its_oldest_tokens(prefix, kept):
+    task = dialogue_context(max_source_tokens=4, prefix=prefix).task
+    rows = task.prompts(["eins zwei drei\nvier eins", "zwei"]).sources
+    assert task.tokenizer.decode([rows[0], rows[1]]) == [kept, f"{prefix}zwei"]
+
+
+def test_pairs_are_read_whatever_separates_the_turns_of_other_data(generator, tmp_path):
+    (source := tmp_path / "contexts.txt").write_text("eins\n")
+    (target := tmp_path / "replies.txt").write_text("one\n")
+    examples = generator.task.read(generator.task.recipe, str(source), [str(target)], None)
+    assert (examples.sources, examples.references) == (["eins"], [["one"]])
+
+
+@pytest.mark.parametrize("name", ["mle", "scheduled-sampling", "e2e", "professor-forcing"])
+def test_every_likelihood_method_asks_for_replies_without_their_context(name):
+    context, styles = dialogue_context(), []
+
+    def update(loss, *learners, draw):
+        styles.append(draw.style)
+        return {}
+
+    method = build(name, context)
+    for phase in method.phases:
+        draw = partial(context.train.spaced, 2)
+        method.step(SimpleNamespace(phase=phase, progress=0.5, draw=draw, update=update))
+    assert set(styles) == {"train"}
+
+
+def test_the_samples_that_pick_the_best_weights_all_have_their_context():
+    context = dialogue_context()
+    with mock.patch.object(Search, "run", autospec=True, side_effect=Search.run) as run:
+        validate(build("regs", context))
+    assert min(call.args[2].source.lengths.min() for call in run.call_args_list) > 1
 
 
 def test_only_likelihood_training_sees_some_replies_without_their_context():

@@ -72,6 +72,8 @@ MISTAKES = {
     "--source a.de --target absent.en": "cannot read absent.en",
     "--target a.en --method mle,mrt": "mrt needs --reward",
     "--target a.en --task infill --method mle,mixer --reward chrf": "mixer cannot be used here",
+    "--target a.en --task infill --method scheduled-sampling": "gives some that must stay",
+    "--target a.en --task infill --method e2e": "gives some that must stay",
     "--data a.csv --source-column bdy": "unknown column 'bdy'. Did you mean 'body'?",
     "--data a.csv": "Name yours with --source-column and --target-column",
     "typo.toml": "unknown option 'methods'. Did you mean 'method'?",

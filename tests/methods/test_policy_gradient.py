@@ -180,3 +180,8 @@ def test_dropout_leaves_the_first_step_on_policy(kind, method):
     assert (loss.stats["ratio"] == 1).all()
     assert not loss.stats["clipped"].any()
     assert gradient(loss.value, world.policy).any()
+
+
+def test_a_lone_sample_is_not_counted_as_tied():
+    world = World("gru", samples=1, baseline="none")
+    assert world.method.loss(world.batch()).stats["tied"].numel() == 0

@@ -1,6 +1,6 @@
 """Baselines: what is taken from a token's return to give its advantage.
 
-None of them sees the token that it judges, so none biases the gradient.
+None of them sees the token that it judges, so only a `decay` below 1 biases the gradient.
 """
 
 from collections.abc import Mapping

@@ -29,6 +29,8 @@ class EndToEnd(Mle[EndToEndConfig]):
 
     @classmethod
     def objection(cls, config: EndToEndConfig, context: Context) -> str | None:
+        if context.task.gives_tokens:
+            return "it replaces the reference's tokens, and this task gives some that must stay"
         if type(context.weights.module).step_mixture is Policy.step_mixture:
             return "it feeds mixed embeddings, and this model's decoding step takes only tokens"
         return None
@@ -39,7 +41,8 @@ class EndToEnd(Mle[EndToEndConfig]):
 
     def step(self, step: Step) -> dict[str, float]:
         given = self.config.given(step)
-        return {**step.update(partial(self.mixed_loss, given=given), self.learner), "given": given}
+        loss = partial(self.mixed_loss, given=given)
+        return {**step.update(loss, self.learner, draw=self.draw(step)), "given": given}
 
     def mixed_loss(self, batch: Batch, given: int) -> Loss:
         """Cross-entropy, with mixes fed in place of all but the first `given` reference tokens."""

@@ -9,7 +9,7 @@ accuracy of earlier steps, so that a batch may be split.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -81,7 +81,7 @@ class ProfessorForcing(Mle[ProfessorForcingConfig]):
         teaching = learning and accuracy >= self.config.min_accuracy
         learners = [self.learner, self.discriminator] if learning else [self.learner]
         loss = partial(self.gated_loss, learning=learning, teaching=teaching)
-        stats = step.update(loss, *learners, draw=replace(step.draw(), style=step.phase))
+        stats = step.update(loss, *learners, draw=self.draw(step))
         latest = stats.get("discriminator_accuracy", accuracy)
         self.accuracy.fill_(MEMORY * accuracy + (1 - MEMORY) * latest)
         return stats | {"gate_open": float(teaching)}

@@ -161,9 +161,10 @@ def describe(rollout: Rollout, rewards: Tensor, sources: int) -> dict[str, Tenso
     totals = rewards.sum(1)
     groups = totals.view(sources if len(totals) > sources else 1, -1)
     tied = groups.amax(1) - groups.amin(1) <= 1e-6 * groups.abs().amax(1)
+    compared = rollout.free.view(len(groups), -1).any(1) & (groups.shape[1] > 1)
     return {
         "reward": totals,
         "length": rollout.tokens.lengths,
         "cut_off": ~rollout.finished,
-        "tied": tied[rollout.free.view(len(groups), -1).any(1)],
+        "tied": tied[compared],
     }

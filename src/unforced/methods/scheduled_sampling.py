@@ -17,7 +17,7 @@ from unforced.decoding.plan import Plan
 from unforced.decoding.rollout import roll_out
 from unforced.decoding.sampling import Sampling
 from unforced.decoding.scoring import log_likelihood
-from unforced.methods.base import Loss, Step
+from unforced.methods.base import Context, Loss, Step
 from unforced.methods.mle import Mle, MleConfig, cross_entropy
 from unforced.options import Share, Weight
 
@@ -48,6 +48,12 @@ def gold_rate(decay: str, final: float, progress: float) -> float:
 class ScheduledSampling(Mle[ScheduledSamplingConfig]):
     Config = ScheduledSamplingConfig
 
+    @classmethod
+    def objection(cls, config: ScheduledSamplingConfig, context: Context) -> str | None:
+        if context.task.gives_tokens:
+            return "it replaces the reference's tokens, and this task gives some that must stay"
+        return None
+
     @property
     def phases(self) -> dict[str, float]:
         return {"decay": 0.5, "train": 0.5}
@@ -55,7 +61,8 @@ class ScheduledSampling(Mle[ScheduledSamplingConfig]):
     def step(self, step: Step) -> dict[str, float]:
         progress = step.progress if step.phase == "decay" else 1.0
         rate = gold_rate(self.config.decay, self.config.final_gold_rate, progress)
-        return {**step.update(partial(self.mixed_loss, rate=rate), self.learner), "gold_rate": rate}
+        loss = partial(self.mixed_loss, rate=rate)
+        return {**step.update(loss, self.learner, draw=self.draw(step)), "gold_rate": rate}
 
     def mixed_loss(self, batch: Batch, rate: float) -> Loss:
         """The targets stay the reference's. A sampled end token is fed like any other."""

@@ -20,6 +20,7 @@ import numpy as np
 
 from unforced.data.batch import Padded
 from unforced.data.tasks import Draw
+from unforced.data.tasks.base import spaced
 from unforced.decoding.sampling import Sampling
 from unforced.decoding.search import Search
 from unforced.methods.base import Context, Validation
@@ -78,7 +79,8 @@ class Selection:
         task, valid, policy = self.context.task, self.context.valid, self.context.weights.module
         count = int(MOST_SAMPLED_TOKENS / (valid.targets.lengths.mean() + 1)) + 2
         seeds = np.arange(min(count, MOST_SAMPLES, 8 * len(valid)))
-        draw = Draw(seeds * len(valid) // len(seeds), seeds, style=list(task.phases)[-1])
+        style = list(task.phases)[-1] if task.gives_tokens else None
+        draw = Draw(spaced(len(seeds), len(valid)), seeds, style)
         search, limit = Search(sampling=Sampling()), task.max_output_tokens
         columns: tuple[list[str], ...] = ([], [], [], [])
         for some in search.draws(valid, draw, limit, task.device):

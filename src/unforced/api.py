@@ -11,7 +11,7 @@ from unforced.evaluation.ending import conclude, keep_data
 from unforced.generator import Generator
 from unforced.loading import load
 from unforced.recipe import make_recipe, read_toml
-from unforced.training.folder import CONTROL, RunFolder
+from unforced.training.folder import RunFolder
 from unforced.training.journal import Entry, Journal
 from unforced.training.trainer import run_recipe
 
@@ -38,8 +38,7 @@ class Run(RunFolder):
     @property
     def results(self) -> dict[str, Result]:
         """By stage, with `control` last if there is one."""
-        names = [name for name in [*self.stages, CONTROL] if self.has(name, "best")]
-        notes = {name: self.notes(name, "best") for name in names}
+        notes = {name: self.notes(name, "best") for name in self.trained}
         return {name: Result(n["step"], n["measure"], n["scores"]) for name, n in notes.items()}
 
     @property

@@ -14,9 +14,13 @@ from unforced.errors import UsageError
 from unforced.models.model import Model
 from unforced.models.pretrained.checkpoints import FRAMING, RECIPE
 from unforced.models.pretrained.model import PretrainedModel
-from unforced.training.folder import CONTROL, START, RunFolder, writing
+from unforced.training.folder import RunFolder
+from unforced.writing import writing
 
-_CARRIED = (*FRAMING, "task", "context_turns", "max_source_tokens", "max_output_tokens")
+_CARRIED = (
+    *FRAMING,
+    *("task", "turn_separator", "context_turns", "max_source_tokens", "max_output_tokens"),
+)
 """The options that decide how a checkpoint is given its inputs."""
 
 
@@ -32,7 +36,7 @@ def export(
     recipe = folder.recipe
     if place.exists() and not (place.is_dir() and not any(place.iterdir())):
         raise UsageError(f"{place} is not empty, and would be written over. Choose another folder")
-    model, stage = folder.model(stage), stage or [START, *folder.stages][-1]
+    model, stage = folder.model(stage), stage or folder.last_stage
     with writing(place):
         place.parent.mkdir(parents=True, exist_ok=True)
         # Built beside its place, so that a failure leaves nothing half written there.
@@ -110,7 +114,7 @@ def _with_transformers(model: PretrainedModel, folder: RunFolder, name: str) -> 
 
 def _scores(folder: RunFolder) -> str:
     lines = ["| Stage | Step | Measure | Score | Cross-entropy |", "|---|---:|---|---:|---:|"]
-    for name in [*folder.stages, *([CONTROL] if folder.has(CONTROL, "best") else [])]:
+    for name in folder.trained:
         notes = folder.notes(name, "best")
         measure, scores = notes["measure"], notes["scores"]
         shown = "".join(letter for letter in measure if letter.isalnum() or letter in "_.:- ")

@@ -111,3 +111,8 @@ def test_no_cell_is_read_as_a_formula(text, delimiter):
 def test_wilson_interval_of_a_known_case():
     rate = Rate.of(81, 263)
     assert (rate.low, rate.high) == pytest.approx((25.53, 36.62), abs=0.005)
+
+
+def test_a_folder_is_refused_as_a_sheet(translator):
+    with pytest.raises(UsageError, match="must end in"):
+        write_sheet(translator, out=".")

@@ -70,6 +70,20 @@ def test_gaming_shows_beside_the_gain(translator, monkeypatch):
     assert any("longer" in note for note in found.notes)
 
 
+def test_a_fall_shows_in_a_measure_whose_name_begins_as_the_deciding_one(translator, monkeypatch):
+    def words(outputs, sources, references):
+        return [len(text.split()) for text in outputs]
+
+    def words_saved(outputs, sources, references):
+        return [-len(text.split()) for text in outputs]
+
+    def padded(reference, row, search):
+        return reference + " nine ten eleven"
+
+    found = verdict(translator, monkeypatch, reinforce=padded, metric=[words, words_saved], beam=1)
+    assert any(note.startswith("Worse by other") and "words_saved" in note for note in found.notes)
+
+
 def continued(translator, out, **options):
     data = {"data": number_pairs(300), "valid_data": number_pairs(60, seed=1)}
     return train_tiny(out, model=translator, method="reinforce", **data, **options)

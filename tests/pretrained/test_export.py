@@ -96,3 +96,11 @@ def test_a_bare_checkpoint_gets_the_task_that_suits_it():
     assert tasks == ["seq2seq", "lm", "seq2seq"]
     prefixed = unforced.load(checkpoint("t5"), prefix="eins ").candidates(["zwei"], beam=1)
     assert prefixed == unforced.load(checkpoint("t5")).candidates(["eins zwei"], beam=1)
+
+
+def test_an_exported_dialogue_model_keeps_its_turn_separator(tmp_path):
+    (path := tmp_path / "chat.txt").write_text("".join(f"{a} | {b}\n" for a, b in number_pairs(30)))
+    options = {"task": "dialogue", "turn_separator": "|", "steps": 0, "max_output_tokens": 4}
+    run = unforced.train(target=path, model=checkpoint("gpt2"), out=tmp_path / "run", **options)
+    task = unforced.load(unforced.export(run, tmp_path / "export")).task
+    assert task.prompts(["eins | zwei"]).examples.sources == ["eins\nzwei"]

@@ -47,7 +47,7 @@ Runs = Annotated[
 ]
 Metrics = Annotated[
     list[str] | None,
-    typer.Option(help="Another metric or my.py:function. The first decides the verdict."),
+    typer.Option(help="Another metric or my.py:function. The first beside the reward decides."),
 ]
 
 

@@ -79,7 +79,7 @@ class Batch:
     """Has no tokens where the task has no source."""
 
     target: Padded
-    """One reference of each example, with its end token. Empty when decoding new inputs."""
+    """One reference of each example, with its end token. A new input has only its prompt."""
 
     sources: list[str]
     references: list[list[str]]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from unforced.data.tasks import Corpus, find_task
+from unforced.data.tasks.base import spaced
 from unforced.evaluation import dialogue, exposure
 from unforced.evaluation.lineup import Entrant, Trial
 from unforced.evaluation.measures import (
@@ -211,4 +212,4 @@ class Contest:
 
     def _spaced(self, most: int) -> np.ndarray:
         count = len(self.trial.draw)
-        return np.arange(min(most, count)) * count // min(most, count)
+        return spaced(min(most, count), count)

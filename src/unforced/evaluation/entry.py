@@ -23,7 +23,8 @@ def evaluate(
     """Compares the stages of a run, or several runs with the first. `print` the result.
 
     Args:
-        metric: more metrics or functions. The first decides the verdict, in the reward's place.
+        metric: more metrics or functions. The first that is not part of the reward decides the
+            verdict.
         report: also write the report to this file.
         options: the fields of `Options`, and test data as `train` takes it: `source`, `target`,
             `data` and their layout. Without any, the run's validation data is used. Of several

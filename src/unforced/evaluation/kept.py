@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 from unforced.data.examples import Examples
 from unforced.errors import UsageError
 from unforced.evaluation.results import Evaluation
-from unforced.training.folder import RunFolder, replace_file, writing
+from unforced.training.folder import RunFolder
+from unforced.writing import replace_file, writing
 
 _NOT_LETTERS = re.compile(r"[\s!-/:-@\[-`{-~\u2010-\u2027\u3001\u3002]+")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from unforced.data.batch import Batch
 from unforced.data.examples import Examples
 from unforced.data.tasks import Corpus, Draw, Task
+from unforced.data.tasks.base import spaced
 from unforced.decoding.plan import Rollout
 from unforced.decoding.sampling import GREEDY, Sampling
 from unforced.decoding.search import Search
@@ -126,7 +127,7 @@ class Lineup:
             paths = (str(folder.path) for folder in folders[: len(runs)])
             names = stage_names((*reserved, *paths))[len(reserved) :] + reserved
         entrants = [
-            Entrant(name, folder, [START, *folder.stages][-1])
+            Entrant(name, folder, folder.last_stage)
             for name, folder in zip(names, folders, strict=True)
         ]
         judged = entrants[1 : len(runs)]
@@ -216,7 +217,7 @@ class Trial:
             rows = rows[~seen[0]]
         usual = StageConfig.validation_size
         count = min(len(rows), options.count or (len(rows) if tested else usual))
-        rows = rows[np.arange(count) * len(rows) // count]
+        rows = rows[spaced(count, len(rows))]
         split: Literal["test", "validation"] = "test" if tested else "validation"
         draw = Draw(rows, rows + (options.seed << 32))
         return cls(lineup, options, split, corpus.examples, draw, enter)

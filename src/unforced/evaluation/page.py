@@ -13,8 +13,9 @@ from unforced.errors import UsageError
 from unforced.evaluation import charts, curves, marking, tables
 from unforced.evaluation.dialogue import IDEALS
 from unforced.evaluation.results import Evaluation
-from unforced.training.folder import RunFolder, replace_file, stage_names
+from unforced.training.folder import RunFolder, stage_names
 from unforced.training.journal import Entry, Journal
+from unforced.writing import replace_file
 
 
 def check_page_path(out: str | os.PathLike[str]) -> Path:

@@ -24,7 +24,7 @@ from unforced.display import announcing, log
 from unforced.errors import UsageError
 from unforced.evaluation.lineup import RunPath, Trial
 from unforced.metrics.significance import LEVEL
-from unforced.training.folder import replace_file
+from unforced.writing import replace_file
 
 DEFAULT_COUNT = 100
 ANSWERS = {"a": 1.0, "b": 0.0, "tie": 0.5, "same": 0.5, "equal": 0.5, "=": 0.5}
@@ -86,7 +86,8 @@ class Preferences:
 
 
 def key_of(sheet: RunPath) -> Path:
-    return Path(sheet).expanduser().with_suffix(".key.json")
+    path = Path(sheet).expanduser()
+    return path.parent / f"{path.stem}.key.json"
 
 
 def write_sheet(*runs: RunPath, out: RunPath, **options: Any) -> Path:

@@ -165,7 +165,7 @@ class _Case:
         fallen = [
             self._figures(system, baseline, name, interval=False)
             for name in changes
-            if not name.startswith(self.measure or " ")
+            if name not in (self.measure, f"{self.measure}_unseen")
             and self._standing(system, baseline, name) < 0
         ]
         if fallen:

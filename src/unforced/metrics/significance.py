@@ -67,8 +67,8 @@ class Change:
 class Resampler:
     """Draws the same resamples of `count` examples for every system, which pairs them."""
 
-    def __init__(self, count: int, seed: int = _SEED) -> None:
-        self.count, self.seed = count, seed
+    def __init__(self, count: int) -> None:
+        self.count = count
 
     def scores(self, tally: Tally) -> Floats:
         """[RESAMPLES] the score on each resample."""
@@ -90,7 +90,7 @@ class Resampler:
     @cached_property
     def _draws(self) -> NDArray[np.uint8]:
         """[RESAMPLES, N] how often each example is drawn."""
-        rng, count = np.random.default_rng(self.seed), self.count
+        rng, count = np.random.default_rng(_SEED), self.count
         draws = np.empty((RESAMPLES, count), np.uint8)
         for block in _blocks(draws):
             cells = rng.integers(count, size=block.shape) + count * np.arange(len(block))[:, None]
@@ -100,7 +100,7 @@ class Resampler:
     @cached_property
     def _swaps(self) -> NDArray[np.bool_]:
         """[RESAMPLES, N] where the two systems trade outputs."""
-        rng = np.random.default_rng((self.seed, 1))
+        rng = np.random.default_rng((_SEED, 1))
         return rng.integers(2, size=(RESAMPLES, self.count), dtype=bool)
 
 

@@ -14,9 +14,9 @@ from unforced.data.batch import Padded
 from unforced.data.images import SIDE, CaptionTokenizer, pixels
 from unforced.data.tasks import Task
 from unforced.data.tasks.caption import Pictured
-from unforced.models.model import OwnModel
 from unforced.models.network import Encoded, Network
 from unforced.models.operations import Linear, dropout
+from unforced.models.own import OwnModel
 from unforced.models.packing import Packing
 from unforced.models.pretrained.vision import GRID, FrozenEncoder
 from unforced.models.stack import Shape

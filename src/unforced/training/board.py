@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from unforced.errors import require
-from unforced.training.folder import writing
 from unforced.training.journal import Entry
+from unforced.writing import writing
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from itertools import count
@@ -17,14 +17,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from unforced.errors import UsageError, unknown
-from unforced.models.model import Model, open_model
+from unforced.models.model import Model
+from unforced.models.opening import open_model
 from unforced.recipe import Recipe, make_recipe, read_toml
+from unforced.writing import SCRATCH, replace_file, settle, writing
 
 FORMAT = 1
 START, CONTROL = "start", "control"
 """Names beside those of the stages: the weights before any stage, and MLE continued."""
 
-_LOCK, _UNFINISHED, _SCRATCH = ".lock", "run.json.new", ".{}.unfinished"
+_LOCK, _UNFINISHED = ".lock", "run.json.new"
 _ENTRIES = (
     *("recipe.toml", "tokenizer.json", "log.jsonl", "report.html"),
     *("model", "stages", "replaced", "evaluation", "tensorboard"),
@@ -66,16 +68,25 @@ class RunFolder:
         """The stages that have begun, in order. The control is not one of them."""
         return [name for name in stage_names(self.recipe.method) if self.has(name, "best")]
 
+    @property
+    def last_stage(self) -> str:
+        """The last that has begun, or else the weights before any."""
+        return [START, *self.stages][-1]
+
+    @property
+    def trained(self) -> list[str]:
+        """The stages that have begun, and then the control if it has."""
+        return self.stages + [CONTROL] * self.has(CONTROL, "best")
+
     def model(self, stage: str | None = None, recipe: Recipe | None = None) -> Model:
         """The model with a stage's best weights: by default, those of the last that has begun."""
-        begun = [START, *self.stages]
-        choices = [*begun, CONTROL] if self.has(CONTROL, "best") else [*begun]
+        choices = [START, *self.trained]
         choices += sorted(path.name for path in self.path.glob("replaced/*.*"))
         if stage is not None and stage not in choices:
             raise unknown("stage", stage, choices)
         with _reading(self.path / "model"):
             model = open_model(self.path, recipe or self.recipe)
-        model.load(self.tensors(stage or begun[-1], "best"))
+        model.load(self.tensors(stage or self.last_stage, "best"))
         return model
 
     def has(self, stage: str, kind: str) -> bool:
@@ -117,7 +128,7 @@ class RunFolder:
             mode = (self.path / _UNFINISHED).stat().st_mode
             for pattern in ("model/**/*", "tokenizer.json", _UNFINISHED):
                 for path in filter(Path.is_file, self.path.glob(pattern)):
-                    _settle(path, mode)
+                    settle(path, mode)
             (self.path / _UNFINISHED).replace(self.path / "run.json")
 
     def save_recipe(self, recipe: Recipe) -> None:
@@ -161,7 +172,7 @@ class RunFolder:
                 raise UsageError(f"another process is training in {self.path}") from None
         try:
             for within in ("", "stages/*/", "evaluation/"):  # What a killed process was writing.
-                for scratch in self.path.glob(within + _SCRATCH.format("*")):
+                for scratch in self.path.glob(within + SCRATCH.format("*")):
                     shutil.rmtree(scratch, ignore_errors=True)
             yield
         finally:
@@ -185,45 +196,12 @@ def stage_names(methods: tuple[str, ...]) -> list[str]:
     return names
 
 
-def replace_file(path: Path, write: Callable[[Path], object]) -> None:
-    """Lets `write` fill a file, which takes the place of `path` once it is on the disk.
-
-    The file is made in a folder of its own, since safetensors puts a temporary one beside it.
-    """
-    scratch = path.with_name(_SCRATCH.format(path.name))
-    with writing(path):
-        try:
-            scratch.mkdir(parents=True, exist_ok=True)
-            write(scratch / path.name)
-            _settle(scratch / path.name, scratch.stat().st_mode)
-            (scratch / path.name).replace(path)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UsageError(f"cannot write {path}: {cause}. What was saved before is whole") from error
-
-
 @contextmanager
 def _reading(path: Path) -> Iterator[Path]:
     try:
         yield path
     except (OSError, SafetensorError, json.JSONDecodeError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
-
-
-def _settle(path: Path, mode: int) -> None:
-    """Flushes a file, and gives it a `mode` that follows the umask, which safetensors ignores."""
-    with suppress(OSError):  # Some file systems have no modes.
-        path.chmod(mode & 0o666)
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 def _without_unset(value: Any) -> Any:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from unforced.training.folder import RunFolder, replace_file, writing
+from unforced.training.folder import RunFolder
+from unforced.writing import replace_file, writing
 
 Entry = dict[str, Any]
 

@@ -55,7 +55,7 @@ class StageLoop:
         progress.validated_share = min(progress.validated_share, self.schedule.share(progress))
 
     def run(self) -> None:
-        """However it ends, the last whole step is saved first."""
+        """Saves before it ends, unless a step failed between two of its updates."""
         run, step = self.checkpoints.folder.path, self.progress.step
         plotted = self.processes.leads and self.method.context.task.recipe.tensorboard
         with (

@@ -46,9 +46,8 @@ def resumed_recipe(recipe: Recipe, digests: dict[str, str], folder: RunFolder) -
     begun = saved.method[: len(folder.stages)]
     if recipe.method[: len(begun)] != begun:
         raise refuse(f"the stages {','.join(begun)}, to which others can only be appended")
-    for stage in [*folder.stages, CONTROL]:
-        trained = folder.has(stage, "best") and folder.notes(stage, "best")["step"]
-        if trained and not folder.has(stage, "state"):
+    for stage in folder.trained:
+        if folder.notes(stage, "best")["step"] and not folder.has(stage, "state"):
             raise refuse(f"no state.safetensors to resume {stage} from")
     if "<lambda>" in (saved.reward or ""):
         log.warning("one lambda cannot be told from another: the reward is taken to be the same")

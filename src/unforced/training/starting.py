@@ -15,7 +15,8 @@ from unforced.data.tasks import find_task
 from unforced.data.tokenizer import Tokenizer
 from unforced.errors import UsageError, unknown
 from unforced.models.captioner import CaptionModel
-from unforced.models.model import KINDS, Model, OwnModel, is_new, new_tokenizer
+from unforced.models.model import KINDS, Model, is_new, new_tokenizer
+from unforced.models.own import OwnModel
 from unforced.models.pretrained.checkpoints import FRAMING, exported_recipe, locate
 from unforced.models.pretrained.model import PretrainedModel
 from unforced.models.registered import RegisteredModel

@@ -32,7 +32,7 @@ _WORTH_COLLECTING = 50_000_000
 Hook = Callable[[Setup, RunFolder], None]
 
 
-def run_recipe(recipe: Recipe, before: Hook | None = None, after: Hook | None = None) -> Processes:
+def run_recipe(recipe: Recipe, before: Hook | None = None, after: Hook | None = None) -> None:
     """Trains or resumes the run in `recipe.out`. Leaves the caller's random state as it was.
 
     The leader calls `before` once the folder is a run, and `after` when every stage is over.
@@ -63,7 +63,6 @@ def run_recipe(recipe: Recipe, before: Hook | None = None, after: Hook | None = 
         Trainer(setup, folder, processes).run()
         if after:
             processes.lead(lambda: after(setup, folder))
-    return processes
 
 
 def _check_shared(folder: RunFolder) -> None:

@@ -1,0 +1,22 @@
+"""Finds which kind of model a run folder holds."""
+
+from pathlib import Path
+
+from unforced.data.tasks import find_task
+from unforced.models.captioner import CaptionModel
+from unforced.models.model import CHECKPOINT, REGISTERED, Model
+from unforced.models.own import OwnModel
+from unforced.models.pretrained.model import PretrainedModel
+from unforced.models.registered import RegisteredModel
+from unforced.recipe import Recipe
+
+
+def open_model(folder: Path, recipe: Recipe) -> Model:
+    """The model that `Model.save` wrote, still without its trainable weights."""
+    if (folder / REGISTERED).is_file():
+        return RegisteredModel.open(folder)
+    if (folder / CHECKPOINT).is_dir():
+        return PretrainedModel.open(str(folder / CHECKPOINT), recipe)
+    if find_task(recipe.task).reads_images:
+        return CaptionModel.reopen(folder, recipe)
+    return OwnModel.open(folder, recipe.model.dropout)

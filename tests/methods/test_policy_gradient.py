@@ -64,6 +64,11 @@ def test_samples_are_cooled_only_for_a_search_and_a_metric(method, open_ended, t
     assert find_method(method).defaults(context)["temperature"] == temperature
 
 
+def test_a_users_reward_is_explored_at_full_temperature():
+    context = World("gru", reward=lambda outputs, sources, references: [0.0]).context
+    assert find_method("reinforce").defaults(context)["temperature"] == 1
+
+
 def test_the_mle_mix_and_the_entropy_bonus_add_their_own_gradients():
     world, row = World("gru", samples=1, baseline="none", mle_weight=0.3, entropy=0.2), [2, END]
     world.force([row])

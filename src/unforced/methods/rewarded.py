@@ -20,7 +20,8 @@ from unforced.options import Count, Positive, Weight
 
 SEARCHED_TEMPERATURE = 0.6
 """Where outputs will be searched for. At 1, most of a short stage goes into making samples resemble
-the greedy output, which changes neither that nor the beam's for the better."""
+the greedy output, which changes neither that nor the beam's for the better. A user's own reward
+may want outputs that are now unlikely, so it keeps 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +77,13 @@ class Rewarded(Method[C]):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         batch_size = min(64 if context.on_accelerator else 16, len(context.train))
+        built_in = context.reward is not None and context.reward.is_built_in
         return {
             "batch_size": batch_size,
             "learning_rate": context.reward_rate,
-            "temperature": 1.0 if context.task.open_ended else SEARCHED_TEMPERATURE,
+            "temperature": SEARCHED_TEMPERATURE
+            if built_in and not context.task.open_ended
+            else 1.0,
             "validate_every": min(max(50, len(context.train) // batch_size), 200),
         }
 

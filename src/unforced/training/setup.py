@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from unforced.data.examples import Examples
-from unforced.data.tasks import Task, find_task
+from unforced.data.tasks import find_task
+from unforced.data.tasks.base import read_split
 from unforced.errors import UsageError
 from unforced.methods import find_method
 from unforced.methods.base import Context
@@ -90,7 +91,7 @@ def _read(recipe: Recipe, saved: Recipe | None) -> tuple[Recipe, Examples, Examp
     if pictured and not find_task(name).reads_images:
         raise UsageError(f"--images and --image-encoder are for the task caption, not {name}")
     if name is None:
-        train = Task.read(recipe, recipe.source, recipe.target, recipe.data, any_shape=True)
+        train = read_split(None, recipe, recipe.source, recipe.target, recipe.data)
         name = "seq2seq" if train.has_sources else "lm"
     else:
         train = find_task(name).read(recipe, recipe.source, recipe.target, recipe.data)

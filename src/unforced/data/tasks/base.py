@@ -77,6 +77,23 @@ class Draw:
         return (self[start : start + size] for start in range(0, len(self), size))
 
 
+def read_split(
+    shape: Shape | None, recipe: Recipe, source: str | None, target: Sequence[str], data: Any
+) -> Examples:
+    """Reads one split, laid out as the recipe says. With no `shape`, sources are optional."""
+    return read_examples(
+        shape,
+        source=source,
+        target=target,
+        data=data,
+        source_column=recipe.source_column,
+        target_column=recipe.target_column,
+        encoding=recipe.encoding,
+        turn_separator=recipe.turn_separator,
+        context_turns=recipe.context_turns,
+    )
+
+
 class Task:
     """Translation, summarization and the like.
 
@@ -110,27 +127,8 @@ class Task:
         )
 
     @classmethod
-    def read(
-        cls,
-        recipe: Recipe,
-        source: str | None,
-        target: Sequence[str],
-        data: Any,
-        *,
-        any_shape: bool = False,
-    ) -> Examples:
-        """Reads one split, laid out as the recipe says. With `any_shape`, sources are optional."""
-        return read_examples(
-            None if any_shape else cls.shape,
-            source=source,
-            target=target,
-            data=data,
-            source_column=recipe.source_column,
-            target_column=recipe.target_column,
-            encoding=recipe.encoding,
-            turn_separator=recipe.turn_separator,
-            context_turns=recipe.context_turns,
-        )
+    def read(cls, recipe: Recipe, source: str | None, target: Sequence[str], data: Any) -> Examples:
+        return read_split(cls.shape, recipe, source, target, data)
 
     @classmethod
     def digest(cls, recipe: Recipe, examples: Examples) -> str:

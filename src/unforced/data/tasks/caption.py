@@ -44,17 +44,9 @@ class Captioning(Task):
     longest_output = 128
 
     @classmethod
-    def read(
-        cls,
-        recipe: Recipe,
-        source: str | None,
-        target: Sequence[str],
-        data: Any,
-        *,
-        any_shape: bool = False,
-    ) -> Examples:
+    def read(cls, recipe: Recipe, source: str | None, target: Sequence[str], data: Any) -> Examples:
         """A name that the first list's folder would claim is led to the folder of its own list."""
-        examples = super().read(recipe, source, target, data, any_shape=any_shape)
+        examples = super().read(recipe, source, target, data)
         listed = data if isinstance(data, str) else source
         if recipe.images or listed is None:
             return examples

@@ -26,19 +26,11 @@ class Dialogue(Task):
     open_ended = True
 
     @classmethod
-    def read(
-        cls,
-        recipe: Recipe,
-        source: str | None,
-        target: Sequence[str],
-        data: Any,
-        *,
-        any_shape: bool = False,
-    ) -> Examples:
+    def read(cls, recipe: Recipe, source: str | None, target: Sequence[str], data: Any) -> Examples:
         """Conversations or, where sources are named, pairs of a context and its reply."""
         if source is not None or recipe.source_column is not None:
             return Task.read(replace(recipe, turn_separator=None), source, target, data)
-        return super().read(recipe, source, target, data, any_shape=any_shape)
+        return super().read(recipe, source, target, data)
 
     @classmethod
     def texts(cls, examples: Examples) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unforced.losses.tokens import widen
 from unforced.models.operations import dropout
 
 
@@ -92,7 +93,7 @@ class T5(Side):
 
     def enter(self, embedded: Tensor, positions: Tensor) -> Tensor:
         """The stream reaches tens of thousands, too coarse in bf16. T5's norms narrow it again."""
-        return embedded.to(torch.promote_types(embedded.dtype, torch.float32))
+        return widen(embedded)
 
     def leave(self, stream: Tensor) -> Tensor:
         return self.drop(self.body.final_layer_norm(stream))
@@ -107,7 +108,7 @@ class T5(Side):
         )
         # In fp32 on the way back too: each bucket's gradient is a sum of many small terms.
         table = first.relative_attention_bias.weight
-        wide = table.to(torch.promote_types(table.dtype, torch.float32))
+        wide = widen(table)
         return nn.functional.embedding(buckets, wide).permute(2, 0, 1)[None].contiguous()
 
 

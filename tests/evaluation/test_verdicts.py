@@ -28,6 +28,12 @@ def verdict(run, monkeypatch, *, mle=HALF, reinforce, control=HALF, **options):
             "greedy only",
             "With beam search",
         ),
+        (
+            FIFTH,
+            lambda *a: (HALF if a[2].beam == 1 else FIFTH)(*a),
+            "greedy only",
+            "better than control with greedy",
+        ),
         (lambda text, row, search: "one two three four", HALF, "collapsed", "are distinct"),
         (lambda text, row, search: text[:5], HALF, "collapsed", "characters"),
         (lambda text, row, search: f"{text} {text} {text}", HALF, "collapsed", "are repeats"),

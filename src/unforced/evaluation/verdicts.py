@@ -94,11 +94,12 @@ class _Case:
         rivals = [rival.name for rival in self.lineup.rivals]
         if standing < 0:
             return "worse", f"{name} is worse than {baseline}: {figures}."
-        if standing == 0 and all(self._standing(greedy, rival) > 0 for rival in rivals):
+        unbeaten = next((rival for rival in rivals if self._standing(system, rival) <= 0), None)
+        if unbeaten and all(self._standing(greedy, rival) > 0 for rival in rivals):
             return "greedy only", (
-                f"{name} is better than {baseline} with greedy decoding: "
-                f"{self._figures(greedy, baseline)}. With beam search the difference "
-                f"could be chance: {self._figures(system, baseline)}."
+                f"{name} is better than {unbeaten} with greedy decoding: "
+                f"{self._figures(greedy, unbeaten)}. With beam search it is not, beyond chance: "
+                f"{self._figures(system, unbeaten)}."
             )
         if standing == 0:
             return (

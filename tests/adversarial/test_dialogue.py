@@ -24,9 +24,7 @@ def test_an_input_is_its_last_turns(generator):
     assert generator.task.prompts(texts).examples.sources == ["zwei drei\nvier"] * 2 + ["eins"]
 
 
-@pytest.mark.parametrize(
-    ("prefix", "kept"), [(None, "drei vier eins"), ("eins ", "eins vier eins")]
-)
+@pytest.mark.parametrize(("prefix", "kept"), [("", "drei vier eins"), ("eins ", "eins vier eins")])
 def test_a_long_context_loses_its_oldest_tokens(prefix, kept):
     task = dialogue_context(max_source_tokens=4, prefix=prefix).task
     rows = task.prompts(["eins zwei drei\nvier eins", "zwei"]).sources

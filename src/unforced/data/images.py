@@ -43,12 +43,14 @@ class Album:
         """Looks in the places, and then takes the name as a path."""
         path = Path(name.replace("\\", "/"))
         searched = (self._contents(place / path) for place in self.places)
+        matches = (contents for contents in searched if contents is not None)
         try:
-            matches = (found for found in searched if found is not None)
-            first = next(matches, None)
-            if not self.ranked and any(other != first for other in matches):
+            found = next(matches, None)
+            if found is None:
+                found = self._contents(path.expanduser())
+            elif not self.ranked and any(other != found for other in matches):
                 raise ValueError("two of the --images places hold different files of that name")
-            if (found := self._contents(path.expanduser()) if first is None else first) is not None:
+            if found is not None:
                 return found
         except (OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"the image {name!r} cannot be read: {error}") from error

@@ -51,12 +51,13 @@ class Captioning(Task):
         if recipe.images or listed is None:
             return examples
         own, first = Path(listed).expanduser().parent.resolve(), _album(recipe).places[0].resolve()
-        shared = {one.name for one in own.iterdir()} & {one.name for one in first.iterdir()}
-        if own == first or not shared:
+        if own == first:
             return examples
+        shared = {one.name for one in own.iterdir()} & {one.name for one in first.iterdir()}
+        detour = os.path.relpath(own, first)
         paths = (Path(name.replace("\\", "/")) for name in examples.sources)
         names = [
-            (os.path.relpath(own, first) / path).as_posix() if shared & {*path.parts[:1]} else name
+            (detour / path).as_posix() if shared & {*path.parts[:1]} else name
             for name, path in zip(examples.sources, paths, strict=True)
         ]
         return replace(examples, sources=names)
